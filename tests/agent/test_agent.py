@@ -62,10 +62,13 @@ async def test_an_agent_triages_and_repairs_over_stdio_and_no_key_exceeds_its_sc
         assert attempts.keys() == writing
         async with client_with_key(monitor, scopes=["read"]) as reader:
             for tool, arguments in attempts.items():
-                assert "lacks the scope manage_monitors" in await refusal(reader, tool, **arguments)
+                scope = "manage_jobs" if tool.startswith("retry") else "manage_monitors"
+                assert f"lacks the scope {scope}" in await refusal(reader, tool, **arguments)
             found = await answer(reader, "search_jobs", state="dead", payload="account=7", since="1h")
             assert [job["id"] for job in found["jobs"]] == dead[::-1] and "s3cr3t" not in str(found)
-        async with client_with_key(monitor, scopes=["read", "manage_monitors"], project_id=made["project_id"]) as bound:
+        async with client_with_key(monitor, scopes=["read", "manage_monitors"]) as deploy_script:
+            assert "lacks the scope manage_jobs" in await refusal(deploy_script, "retry_job", job_id=dead[0])
+        async with client_with_key(monitor, scopes=["read", "manage_jobs"], project_id=made["project_id"]) as bound:
             assert "bound to one project" in await refusal(bound, "get_job", job_id=dead[0])
         assert table.states(*dead) == ["dead"] * 3
 

@@ -45,7 +45,7 @@ def test_secret_fields_are_masked_on_every_page(site, admin, name):
 
 
 def test_a_group_of_dead_letters_is_counted_first_and_only_those_counted_are_retried(site, name):
-    operator = site.visitor(site.key(f"{name} on call", "read", "manage_monitors")["key"])
+    operator = site.visitor(site.key(f"{name} on call", "read", "manage_jobs")["key"])
     timeouts = [*site.bury(name, "timeout on order 17", count=2), *site.bury(name, "timeout on order 18")]
     closed = site.bury(name, "account closed")
     groups = operator.get("/dead-letters", params={"task": name})

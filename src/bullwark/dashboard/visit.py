@@ -56,11 +56,11 @@ class Visit:
 
     @property
     def may_repair(self) -> bool:
-        return self.may("manage_monitors")
+        return self.may("manage_jobs")
 
     @property
     def may_destroy(self) -> bool:
-        return self.may("manage_monitors", "destroy")
+        return self.may("manage_jobs", "destroy")
 
     def hours(self, otherwise: int) -> int:
         return next((hours for hours in PERIODS if str(hours) == self.query("hours")), otherwise)

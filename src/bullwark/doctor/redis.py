@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from bullwark.broker.client import RedisClient
 from bullwark.doctor.findings import Finding, check_clock
 
-_OLDEST_VERSION = (6, 2)
+_OLDEST_VERSION = (7, 0)
 _NEARLY_FULL = 0.9
 
 
@@ -27,7 +27,7 @@ def _server(address: str, info: dict[str, str]) -> Finding:
     version = info.get("redis_version", "0")
     name = f"Valkey {info['valkey_version']}" if "valkey_version" in info else f"Redis {version}"
     if tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) < _OLDEST_VERSION:
-        return Finding("redis", "fault", f"{name} at {address} is too old", "upgrade to Redis 6.2 or later, or Valkey")
+        return Finding("redis", "fault", f"{name} at {address} is too old", "upgrade to Redis 7 or later, or Valkey")
     if info.get("role") == "slave":
         return Finding("redis", "fault", f"{name} at {address} is a replica", "point the URL at the primary")
     return Finding("redis", "ok", f"{name} at {address}")

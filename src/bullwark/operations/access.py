@@ -18,10 +18,11 @@ Intent = Literal["read", "repair", "destroy"]
 # A search that no index serves reads the table once.
 DEADLINE = 30.0
 
+# Not manage_monitors, which every worker and deploy script holds: a retry can move money.
 _SCOPES: dict[Intent, tuple[str, ...]] = {
     "read": ("read",),
-    "repair": ("read", "manage_monitors"),
-    "destroy": ("read", "manage_monitors", "destroy"),
+    "repair": ("read", "manage_jobs"),
+    "destroy": ("read", "manage_jobs", "destroy"),
 }
 
 

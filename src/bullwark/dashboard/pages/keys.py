@@ -15,7 +15,7 @@ pages = Pages()
 
 _ROLES = {
     "Read-only": ["read"],
-    "Operator": ["read", "manage_monitors", "manage_notifications"],
+    "Operator": ["read", "manage_monitors", "manage_notifications", "manage_jobs"],
     "Admin": sorted(SCOPES),
 }
 

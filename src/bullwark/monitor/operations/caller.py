@@ -9,7 +9,7 @@ from bullwark.monitor.service import Service
 from bullwark.monitor.values import Record, id_of, records
 from bullwark.postgres import Params
 
-Scope = Literal["read", "manage_monitors", "manage_projects", "manage_notifications", "destroy"]
+Scope = Literal["read", "manage_monitors", "manage_projects", "manage_notifications", "manage_jobs", "destroy"]
 SCOPES: frozenset[str] = frozenset(get_args(Scope))
 
 # A condition on a row's project_id, for a key that may be bound to one project.
