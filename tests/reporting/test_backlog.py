@@ -53,12 +53,16 @@ async def test_each_kind_of_row_is_counted_where_it_belongs(database):
     assert await backlog.read_dead(database) == [("x", "d", 2, newest, 0, about(0))]
 
 
-async def test_the_rows_read_do_not_grow_with_the_table(database, monkeypatch):
+@pytest.mark.parametrize("analysed_during", [None, "dead"])
+async def test_the_rows_read_do_not_grow_with_the_table(database, monkeypatch, analysed_during):
     lone = await add(database, "small", task="rare", state="dead")
     await add(database, "small", published=True)
     await database.rows("ANALYZE bullwark.jobs")  # the statistics of a quiet table, as a burst finds them
     for state in ("open", "done", "dead"):
-        await add(database, "big", 25_000, state=state)
+        async with database.transaction(60) as connection:
+            await fetch(connection, ADD, PLAIN | {"state": state, "queue": "big", "count": 25_000})
+            if state == analysed_during:
+                await database.rows("ANALYZE bullwark.jobs", deadline=60)
     await add(database, "big", 10_000, published=True)
     read = []
 

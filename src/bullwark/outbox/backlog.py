@@ -13,6 +13,8 @@ _MOST_OVERDUE = 10_000
 
 # While the statistics lag behind a burst, the planner would rather read the table.
 _INDEXES_ONLY = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+# Or, analysed in the middle of a flood of dead jobs, it would fetch them all from `jobs_finished` and sort them.
+_INDEX_ORDER_ONLY = f"{_INDEXES_ONLY}; SET LOCAL enable_sort = off"
 
 _READY = "bullwark.jobs WHERE state = 'open' AND published_at IS NULL AND NOT deferred"
 _PUBLISHED = "bullwark.jobs WHERE state = 'open' AND published_at IS NOT NULL"
@@ -112,10 +114,10 @@ async def read_oldest_waiting(database: Database, queue: str, but: Sequence[str]
 
 
 async def read_dead(database: Database) -> list[DeadJobs]:
-    return list(map(DeadJobs._make, await _read(database, _DEAD_JOBS)))
+    return list(map(DeadJobs._make, await _read(database, _DEAD_JOBS, settings=_INDEX_ORDER_ONLY)))
 
 
-async def _read(database: Database, query: str, params: Params = None) -> list[Any]:
+async def _read(database: Database, query: str, params: Params = None, settings: str = _INDEXES_ONLY) -> list[Any]:
     async with database.transaction() as connection:
-        await connection.execute(_INDEXES_ONLY)
+        await connection.execute(settings)
         return await fetch(connection, query, params)
