@@ -126,3 +126,17 @@ def test_whatever_is_accepted_survives_a_reader_that_has_only_doubles(value):
     except PayloadError:
         return
     assert json.loads(data, parse_int=float) == value
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(values, st.integers(0, 70))
+def test_a_plain_dict_fares_as_it_would_under_a_declared_type(value, nesting):
+    def outcome(kind):
+        try:
+            return json.loads(Codec(kind, "it").encode({"a": value}))
+        except PayloadError as refusal:
+            return str(refusal)
+
+    for _ in range(nesting):
+        value = [value]
+    assert outcome(dict) == outcome(dict[str, object])

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 from uuid import UUID
 
+import orjson
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from bullwark.errors import ConfigurationError, PayloadError
@@ -32,6 +33,7 @@ class Codec:
     def __init__(self, payload_type: Any, subject: str) -> None:
         self._subject = subject
         self._takes_nothing = payload_type in (None, type(None))
+        self._takes_any_dict = payload_type in (dict, dict[str, Any], Any)
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(payload_type)
         except PydanticUserError as error:
@@ -41,6 +43,10 @@ class Codec:
             ) from None
 
     def encode(self, given: Any) -> bytes:
+        # This sits in a request's commit, and a plain dict needs none of the five passes below.
+        is_plain = self._takes_any_dict and type(given) is dict and _is_plain(given, 0)
+        if is_plain and len(written := orjson.dumps(given)) <= MAX_BYTES:
+            return written
         value = self._validate(given)
         options: dict[str, Any] = {"by_alias": True, "round_trip": True, "warnings": False}
         try:
@@ -57,7 +63,7 @@ class Codec:
         except (ValueError, TypeError):
             plain = value
         comes_back_intact = False
-        for problem in _problems(plain, "", 0):
+        for problem in () if _is_plain(plain, 0) else _problems(plain, "", 0):
             if problem.depends_on_type and data is not None:
                 comes_back_intact = comes_back_intact or self.decode(data) == value
                 if comes_back_intact:
@@ -108,6 +114,20 @@ class Codec:
             for fault in error.errors(include_input=False, include_url=False)[:5]
         ]
         return PayloadError(f"{self._subject} does not fit its type ({'; '.join(faults)})")
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    """True if it is made of JSON's own types and has no problem. Quicker than `_problems`, as it names none."""
+    kind = type(value)
+    if kind is str:
+        return "\0" not in value if value.isascii() else not _UNSTORABLE_CHARACTER.search(value)
+    if kind is int or kind is float:
+        return bool(abs(value) <= _LARGEST_EXACT_NUMBER)
+    if kind is dict and depth < MAX_DEPTH:
+        return all(type(key) is str and _is_plain(key, 0) and _is_plain(item, depth + 1) for key, item in value.items())
+    if kind is list and depth < MAX_DEPTH:
+        return all(_is_plain(item, depth + 1) for item in value)
+    return value is None or kind is bool
 
 
 def _problems(value: Any, path: str, depth: int) -> Iterator[_Problem]:
