@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 import psycopg
@@ -14,11 +14,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from bullwark.errors import BullwarkError, ConfigurationError, Unavailable
 from bullwark.outage import Outage
-
-Connection = psycopg.AsyncConnection[Any]
-Params = Sequence[Any] | Mapping[str, Any] | None
+from bullwark.wire import Connection as Connection
+from bullwark.wire import Params as Params
+from bullwark.wire import Query
 
 DEADLINE = 5.0
+COMMIT: Query = ("COMMIT", None)
 
 # libpq gives no error code for a refused connection, only text.
 _WRONG_SETTINGS = re.compile(
@@ -128,7 +129,12 @@ class Database:
             timer = _Deadline(connection, deadline)
             self._lent.add(connection)
             try:
-                yield connection
+                try:
+                    yield connection
+                except Exception:
+                    with contextlib.suppress(psycopg.Error):
+                        await connection.rollback()
+                    raise
                 self.outage.answered()
             except psycopg.Error as error:
                 if not is_outage(error):
@@ -147,22 +153,11 @@ class Database:
                     await connection.close()
 
     @contextlib.asynccontextmanager
-    async def transaction(self, deadline: float = DEADLINE, *, durable: bool = True) -> AsyncIterator[Connection]:
-        """A short transaction. The server ends it if this process freezes, so that its locks hold nobody up."""
-        limit = int(deadline * 1000)
+    async def transaction(self, deadline: float = DEADLINE) -> AsyncIterator[Connection]:
         async with self.connection(deadline) as connection:
-            await connection.execute(
-                "BEGIN ISOLATION LEVEL READ COMMITTED;"
-                f"SET LOCAL idle_in_transaction_session_timeout = {limit}; SET LOCAL statement_timeout = {limit};"
-                + ("" if durable else "SET LOCAL synchronous_commit = off")
-            )
-            try:
-                yield connection
-            except Exception:
-                with contextlib.suppress(psycopg.Error):
-                    await connection.rollback()
-                raise
-            await connection.commit()
+            await connection.fetch(*begin(deadline))
+            yield connection
+            await connection.fetch(COMMIT)
 
     async def rows(self, query: str, params: Params = None, *, deadline: float = DEADLINE) -> list[Any]:
         """Run one statement in a transaction of its own."""
@@ -191,7 +186,7 @@ class Database:
 
     async def _connect(self) -> Connection:
         try:
-            connection = await psycopg.AsyncConnection.connect(**self._options)
+            connection = await Connection.connect(**self._options)
         except psycopg.Error as error:
             problem = connect_error(self.url, error)
             # Settings that have worked are not suddenly wrong: a restore or a password rotation is an outage.
@@ -205,5 +200,14 @@ class Database:
 
 async def fetch(connection: Connection, query: str, params: Params = None) -> list[Any]:
     """The rows of a statement, or none if it returns none."""
-    cursor = await connection.execute(query, params)
-    return await cursor.fetchall() if cursor.rownumber is not None else []
+    return await connection.fetch((query, params))
+
+
+def begin(deadline: float = DEADLINE) -> list[Query]:
+    """Opens a short transaction. The server ends it if this process freezes, so that its locks hold nobody up."""
+    limit = int(deadline * 1000)
+    return [
+        ("BEGIN ISOLATION LEVEL READ COMMITTED", None),
+        (f"SET LOCAL idle_in_transaction_session_timeout = {limit}", None),
+        (f"SET LOCAL statement_timeout = {limit}", None),
+    ]

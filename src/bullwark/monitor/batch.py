@@ -1,7 +1,7 @@
 """One transaction's work on locked monitors: load them, let the state machine decide, and store the result."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from bullwark.monitor.runs import UNNAMED
 from bullwark.monitor.service import Service
 from bullwark.monitor.state import IncidentEvent, Run, State, compact, restore
 from bullwark.monitor.values import Record, to_json
-from bullwark.postgres import Connection, Database, Params, fetch
+from bullwark.postgres import COMMIT, Connection, Database, Params, begin, fetch
+from bullwark.wire import Query
 
 MONITOR_COLUMNS = "id::text, project_id::text, config::text, state::text, date_part('epoch', deadline)"
 
@@ -41,10 +42,9 @@ class Batch:
         self.connection = connection
         self.monitors: dict[str, Locked] = {}
 
-    async def lock(self, where: str, params: Params = None) -> list[Locked]:
+    async def lock(self, where: str, params: Params = None, *, after: Sequence[Query] = ()) -> list[Locked]:
         """Lock and load the monitors that match. Call it once, before anything that touches incidents."""
-        query = _LOCK.format(where=where)
-        rows = await fetch(self.connection, query, params)
+        rows = await self.connection.fetch(*after, (_LOCK.format(where=where), params))
         for monitor_id, project_id, config, stored, deadline, _ in rows:
             state = restore(State, stored, deadline)
             self.monitors[monitor_id] = Locked(
@@ -74,32 +74,10 @@ class Batch:
         for monitor_id, run_id, stored, deadline in await fetch(self.connection, _RUNS.format(where=where), params):
             self.monitors[monitor_id].runs.setdefault(run_id, restore(Run, stored, deadline))
 
-    async def save(self, service: Service) -> bool:
+    async def save(self, service: Service, *, commit: bool = False) -> bool:
         """Store everything, and let go of it. True if an incident changed."""
-        monitors = list(self.monitors.values())
-        if not monitors:
-            return False
-        states: Record = {}
-        pings: list[Any] = []
-        forget: list[Any] = []
-        runs: list[Any] = []
-        tallies: list[Record] = []
-        for monitor in monitors:
-            state, keep = monitor.state, monitor.config.retention_count
-            forget_from = state.stored_pings - keep
-            for ping in monitor.history[-keep:]:
-                state.stored_pings += 1
-                pings.append((monitor.id, state.stored_pings, compact(ping)))
-            if monitor.history and state.stored_pings > keep:
-                forget.append((monitor.id, forget_from, state.stored_pings - keep))
-            if monitor.runs:
-                state.has_unnamed_run |= UNNAMED in monitor.runs
-                runs.extend((monitor.id, run_id, compact(run)) for run_id, run in monitor.runs.items())
-            if monitor.tally.successes or monitor.tally.failures:
-                tallies.append({"monitor_id": monitor.id, **compact(monitor.tally)})
-            states[monitor.id] = compact(state)
-        now = monitors[0].now
-        await self.connection.execute(_SAVE, [now, *map(to_json, (states, pings, forget, runs, tallies))])
+        monitors, self.monitors = list(self.monitors.values()), {}
+        last = [_saving(monitors)] if monitors else []
         changes = [
             change
             for monitor in monitors
@@ -107,9 +85,36 @@ class Batch:
             for change in _incident_changes(monitor)
         ]
         if changes:
-            await incident_log.record(self.connection, service.settings, changes, now)
-        self.monitors = {}
+            await self.connection.fetch(last.pop())
+            await incident_log.record(self.connection, service.settings, changes, monitors[0].now)
+        if commit:
+            last.append(COMMIT)
+        if last:
+            await self.connection.fetch(*last)
         return bool(changes)
+
+
+def _saving(monitors: list[Locked]) -> Query:
+    states: Record = {}
+    pings: list[Any] = []
+    forget: list[Any] = []
+    runs: list[Any] = []
+    tallies: list[Record] = []
+    for monitor in monitors:
+        state, keep = monitor.state, monitor.config.retention_count
+        forget_from = state.stored_pings - keep
+        for ping in monitor.history[-keep:]:
+            state.stored_pings += 1
+            pings.append((monitor.id, state.stored_pings, compact(ping)))
+        if monitor.history and state.stored_pings > keep:
+            forget.append((monitor.id, forget_from, state.stored_pings - keep))
+        if monitor.runs:
+            state.has_unnamed_run |= UNNAMED in monitor.runs
+            runs.extend((monitor.id, run_id, compact(run)) for run_id, run in monitor.runs.items())
+        if monitor.tally.successes or monitor.tally.failures:
+            tallies.append({"monitor_id": monitor.id, **compact(monitor.tally)})
+        states[monitor.id] = compact(state)
+    return _SAVE, [monitors[0].now, *map(to_json, (states, pings, forget, runs, tallies))]
 
 
 def _incident_changes(monitor: Locked) -> Iterable[incident_log.Change]:
@@ -131,5 +136,17 @@ async def changing(service: Service, database: Database | None = None, deadline:
         batch = Batch(connection)
         yield batch
         alerts_may_wait = await batch.save(service)
+    if alerts_may_wait:
+        service.alerts_waiting.set()
+
+
+@contextlib.asynccontextmanager
+async def changing_at_once(service: Service, where: str, params: Params = None) -> AsyncIterator[Batch]:
+    """`changing` and `lock` for the loops, in two round trips in place of four."""
+    async with service.for_loops.connection() as connection:
+        batch = Batch(connection)
+        await batch.lock(where, params, after=begin())
+        yield batch
+        alerts_may_wait = await batch.save(service, commit=True)
     if alerts_may_wait:
         service.alerts_waiting.set()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bullwark.errors import Unavailable
 from bullwark.logs import log
 from bullwark.monitor import runs
-from bullwark.monitor.batch import Locked, changing
+from bullwark.monitor.batch import Locked, changing_at_once
 from bullwark.monitor.errors import NotFound, Refused
 from bullwark.monitor.service import Service
 from bullwark.monitor.state import Ping
@@ -96,9 +96,9 @@ class Ingest:
         ids = id_array(address for address in addresses if isinstance(address, str))
         slugs = [address for address in addresses if not isinstance(address, str)]
         where, params = (_BY_ID_OR_SLUG, [ids, to_json(slugs)]) if slugs else (_BY_ID, [ids])
-        async with changing(self._service, self._service.for_loops) as batch:
+        async with changing_at_once(self._service, where, params) as batch:
             found: dict[Address, Locked] = {}
-            for monitor in await batch.lock(where, params):
+            for monitor in batch.monitors.values():
                 found[monitor.id] = found[monitor.project_id, monitor.config.slug or ""] = monitor
             await batch.load_runs(
                 (found[waiting.address], waiting.ping.run_id or runs.UNNAMED)

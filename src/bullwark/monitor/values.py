@@ -1,7 +1,7 @@
 """Outside values made safe for Postgres, and stored values made ready for JSON."""
 
 import json
-import os
+import random
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -44,8 +44,8 @@ def id_of(kind: str, text: str) -> str:
 
 
 def new_id() -> str:
-    """A random UUID, in a third of the time that `str(uuid4())` takes."""
-    digits = os.urandom(16).hex()
+    """A random UUID that is no secret, in a fraction of the time that `str(uuid4())` takes."""
+    digits = random.randbytes(16).hex()
     variant = "89ab"[int(digits[16], 16) % 4]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
 

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -16,6 +17,7 @@ from bullwark.outbox import callers
 from bullwark.outbox.callers import Statement
 from bullwark.outbox.handler_pool import HandlerConnection, HandlerPool, SyncHandlerConnection
 from bullwark.postgres import first_line, is_outage, sever
+from bullwark.wire import run_script
 
 _COMPLETE = "SELECT bullwark.complete(%s::text::uuid, %s::text::int, %s::text::int)::text"
 
@@ -54,7 +56,7 @@ class Fence:
     async def transaction(self) -> AsyncIterator[HandlerConnection]:
         self._begin_completion()
         async with self._pool.turns:
-            connection, won = await self._when_available(self._opening(), None)
+            connection, won = await self._when_available(partial(run_script, sql=self._opening()))
             with self._holding(connection):
                 try:
                     self._require(won)
@@ -64,7 +66,7 @@ class Fence:
                         await connection.execute("ROLLBACK")
                     raise
                 self._require_open_transaction(connection)
-                await connection._bracket("COMMIT")
+                await run_script(connection, "COMMIT")
                 self.committed = True
 
     @contextlib.contextmanager
@@ -103,7 +105,7 @@ class Fence:
             self._require(bool(await callers.execute(self._completing_on, self._saving(value), autocommit=True)))
         elif self.run is not None:
             async with self._pool.turns:
-                connection, won = await self._when_available(*self._saving(value))
+                connection, won = await self._when_available(partial(_execute, statement=self._saving(value)))
                 self._pool.give_back(connection)
             self._require(won)
         self._show_progress(value)
@@ -119,17 +121,16 @@ class Fence:
             self._require(won)
         self._show_progress(value)
 
-    async def _when_available(self, sql: str, params: Any) -> tuple[HandlerConnection, bool]:
+    async def _when_available(
+        self, guarded: Callable[[HandlerConnection], Awaitable[PGresult | None]]
+    ) -> tuple[HandlerConnection, bool]:
         """Run a guarded statement, waiting out an outage: failing instead would repeat the handler's calls."""
         for failures in itertools.count():
             self._require(True)
             connection = None
             try:
                 connection = self._own = await self._pool.take()
-                result = (
-                    await connection._bracket(sql) if params is None else _last(await connection.execute(sql, params))
-                )
-                return connection, self._won(connection, result)
+                return connection, self._won(connection, await guarded(connection))
             except BaseException as error:
                 self._recover(connection, error)
             finally:
@@ -222,7 +223,11 @@ class Fence:
         return result.get_value(0, 0) in (b"t", b"true")
 
 
-def _last(cursor: psycopg.AsyncCursor[Any] | psycopg.Cursor[Any]) -> PGresult | None:
+async def _execute(connection: HandlerConnection, statement: Statement) -> PGresult | None:
+    return (await connection.execute(*statement)).pgresult
+
+
+def _last(cursor: psycopg.Cursor[Any]) -> PGresult | None:
     while cursor.nextset():
         pass
     return cursor.pgresult

@@ -7,9 +7,6 @@ from collections import deque
 from typing import Any, NoReturn
 
 import psycopg
-from psycopg import errors, generators
-from psycopg.pq import ExecStatus
-from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 
 from bullwark.errors import BullwarkError
@@ -25,16 +22,6 @@ def _refuse_early_end() -> NoReturn:
 
 
 class HandlerConnection(psycopg.AsyncConnection[Any]):
-    async def _bracket(self, sql: str) -> PGresult:
-        """Opens or commits the job's transaction. A cursor would cost a short job more than its own statement does."""
-        async with self.lock:
-            self.pgconn.send_query(sql.encode())
-            results: list[PGresult] = await self.wait(generators.execute(self.pgconn))
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                raise errors.error_from_result(result)
-        return results[-1]
-
     async def commit(self) -> None:
         _refuse_early_end()
 

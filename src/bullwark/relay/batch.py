@@ -7,7 +7,7 @@ from bullwark.broker.client import Command, ReplyError
 from bullwark.broker.queue import Queue
 from bullwark.outbox.enqueue import MAX_PRIORITY
 from bullwark.outbox.retries import DEFAULT_ATTEMPTS, DEFAULT_BACKOFF
-from bullwark.postgres import fetch
+from bullwark.postgres import COMMIT, begin
 from bullwark.service.vitals import Vitals
 
 SET_ASIDE_SECONDS = 30
@@ -19,6 +19,9 @@ _COMMANDS_PER_WRITE = 250
 # BullMQ's priorities are positive, and it runs jobs without one before them all. So once a queue has seen a
 # negative priority, every job of it gets one, counted from the middle of BullMQ's range.
 _MIDDLE_RANK = 2**20
+
+# A commit lost in a crash only means publishing again, which BullMQ or the claim ignores.
+_BEGIN = [*begin(), ("SET LOCAL synchronous_commit = off", None)]
 
 _TAKE = f"""
 SELECT job.id::text, job.task, job.payload::text, (extract(epoch FROM job.created_at) * 1000)::bigint,
@@ -67,9 +70,8 @@ async def publish_batch(vitals: Vitals, queue: Queue) -> Batch:
     room = min(_BATCH_ROWS, vitals.settings.window - waiting)
     if room <= 0:
         return Batch()
-    # A commit lost in a crash only means publishing again, which BullMQ or the claim ignores.
-    async with vitals.database.transaction(durable=False) as connection:
-        taken = await fetch(connection, _TAKE, {"queue": queue.name, "room": room, "waiting": waiting})
+    async with vitals.database.connection() as connection:
+        taken = await connection.fetch(*_BEGIN, (_TAKE, {"queue": queue.name, "room": room, "waiting": waiting}))
         rows = list(map(_Row._make, taken))
         faults = {row.id: why for row in rows if (why := _fault_in(queue, row))}
         rows = [row for row in rows if row.id not in faults]
@@ -80,6 +82,7 @@ async def publish_batch(vitals: Vitals, queue: Queue) -> Batch:
         faults |= await _add(queue, rows, vitals.marker, _MIDDLE_RANK if was_ranked or starts_ranking else 0)
         if faults:
             await connection.execute(_SET_ASIDE, (list(faults), [f"not published: {why}" for why in faults.values()]))
+        await connection.fetch(COMMIT)
     if starts_ranking:
         # After the commit, as it can outlast a transaction. If it is cut short, one window runs out of turn.
         published = await vitals.database.rows(_PUBLISHED, [queue.name])
