@@ -134,7 +134,7 @@ def _idle(queues: int, trial: Trial) -> Figures:
         trial.wait("a job on each queue", lambda: len(worker.lines("started ")) == before + queues)
 
     run_a_job_on_each_queue()
-    time.sleep(trial.size(3, 0))  # The relay's poll takes two seconds to slow down.
+    time.sleep(trial.size(5, 0))  # The relay's poll takes four seconds to slow down.
     seconds, before = trial.size(15, 2), [relay.cpu_seconds(), worker.cpu_seconds()]
     time.sleep(seconds)
     used = [100 * (process.cpu_seconds() - at) / seconds for process, at in zip((relay, worker), before, strict=True)]

@@ -44,6 +44,15 @@ async def test_blocked_calls_hold_up_nobody(client, valkey):
     assert await reading == [[b"s", [[b"1-1", [b"a", b"b"]]]]]
 
 
+async def test_a_lone_command_does_not_wait_behind_a_large_batch(client, valkey):
+    await client.call("k", "CLIENT", "PAUSE", 60_000, "WRITE")
+    batch = asyncio.create_task(client.run("k", [("INCR", "k")] * 100, deadline=60))
+    await eventually(lambda: blocked_clients(valkey) == 1)
+    assert await client.call("k", "GET", "k") is None
+    ask(valkey, "CLIENT", "UNPAUSE")
+    assert await batch == list(range(1, 101))
+
+
 async def test_a_busy_queue_keeps_the_connection_that_bears_its_name(client, valkey):
     for queue in ("busy", "idle", "idle"):
         await client.run(queue, [("CLIENT", "SETNAME", queue), ("BZPOPMIN", queue, "0.01")])

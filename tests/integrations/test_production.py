@@ -18,6 +18,7 @@ from bullwark.testing import Harness
 from tests.broker.test_client_settings import PASSWORD, certificates, tls_options  # noqa: F401
 from tests.integrations.servers import PgBouncer, link_servers
 from tests.support.processes import ROOT, run_bullwark
+from tests.support.redis_clients import ask
 from tests.support.rig import Rig
 from tests.support.waiting import wait_until
 
@@ -105,6 +106,20 @@ def test_several_relays_and_workers_on_replicated_redis(kind, rig, binaries, tmp
     with kind(binaries, tmp_path / "replicated", detection=10) as redis:
         check_jobs_run(rig, 100, relays=2, workers=2, BULLWARK_REDIS_URL=redis.url, BULLWARK_PREFIX=redis.prefix)
     assert not rig.redis.keys()
+
+
+def test_queues_with_tags_of_their_own_spread_over_a_cluster(rig, binaries, tmp_path):
+    queues = [f"{{pay-{number}}}" for number in range(4)]
+    (tmp_path / "spread.py").write_text(
+        f"import bullwark\napp = bullwark.App()\nfor queue in {queues}:\n"
+        "    app.task(queue, queue=queue)(lambda job: None)"
+    )
+    with ClusterRedis(binaries, tmp_path / "replicated", detection=10) as redis:
+        rig.start(BULLWARK_REDIS_URL=redis.url, BULLWARK_APP="spread:app", PYTHONPATH=tmp_path)
+        for queue in queues:
+            rig.enqueue_many(50, queue, queue=queue)
+        wait_until(lambda: rig.count("state = 'done' AND starts = 1") == 200)
+        assert sum(bool(ask(server, "KEYS", "bull:*:meta")) for server in redis.servers[:3]) > 1
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Rig:
         self.redis = redis.Redis.from_url(valkey.url, decode_responses=True)
         self.spawn = spawn
         self.folder = folder
-        self._idle = {}
+        self._idle = None
         self.environment = {
             "BULLWARK_APP": "tests.support.sample_app:app",
             "BULLWARK_DATABASE_URL": database_url,
@@ -54,7 +54,8 @@ class Rig:
     @contextlib.contextmanager
     def _connection(self):
         """Kept from call to call, since a test polls, and a new backend costs more than most queries."""
-        if (conn := self._idle.pop(self.database_url, None)) is not None:
+        conn, self._idle = self._idle, None
+        if conn is not None:
             try:
                 conn.execute("")
             except psycopg.OperationalError:  # The test has restarted Postgres.
@@ -63,7 +64,7 @@ class Rig:
         try:
             yield conn
         finally:
-            self._idle[self.database_url] = conn
+            self._idle = conn
 
     def enqueue_many(self, count, task="credit", payload=None, queue="main", **options):
         named = "".join(f", {name} => %s" for name in options)

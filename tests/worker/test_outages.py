@@ -51,6 +51,21 @@ def test_work_resumes_after_redis_was_away_for_longer_than_a_lock(rig, fault):
     assert len(rig.marks(job_id=outlasting)) == 1
 
 
+def test_connections_cut_in_a_flood_strand_no_job(rig):
+    """Batches overlap in a flood, and those that lose their replies have locked jobs for ten minutes."""
+    ids = rig.enqueue_many(6000, "plain")
+    relay = rig.relay()
+    wait_until(lambda: rig.redis.llen("bull:main:wait") == len(ids))
+    relay.stop()
+    rig.worker("--concurrency", 50, "--lock-duration", 600)
+    for left in range(5500, 0, -500):
+        wait_until(lambda left=left: rig.redis.llen("bull:main:wait") <= left)
+        rig.redis.client_kill_filter(_type="normal", skipme=True)
+    rig.wait_for_all()
+    assert sorted(mark["id"] for mark in rig.marks()) == sorted(ids)
+    wait_until(lambda: rig.left_in_redis() == [])
+
+
 @pytest.mark.parametrize(("begin", "end"), [("kill", "start"), ("freeze", "thaw")])
 def test_with_postgres_away_jobs_wait_and_spend_no_attempt(fragile_rig, own_postgres, begin, end):
     rig = fragile_rig

@@ -10,7 +10,7 @@ from typing import Any
 
 from bullwark.broker.address import parse_address
 from bullwark.broker.connection import Command, Connection, ReplyError
-from bullwark.broker.node import Lane, Node
+from bullwark.broker.node import Lane, Node, Shared
 from bullwark.broker.topology import Topology
 from bullwark.errors import ConfigurationError, Unavailable
 from bullwark.outage import Outage
@@ -18,6 +18,7 @@ from bullwark.outage import Outage
 __all__ = ["Command", "RedisClient", "ReplyError"]
 
 _RELEARN_SECONDS = 1.0
+_BULK_COMMANDS = 32
 # Before version 7, Redis wraps an error from inside a script, leaving its code after a hyphen.
 # ASK is here because BullMQ's scripts touch undeclared keys, which is unsafe until their slot has finished moving.
 _OUTAGE = re.compile(
@@ -68,6 +69,7 @@ class RedisClient:
         """Send `commands` in one write to the node that owns `key`. A failed command's reply is a ReplyError.
 
         `deadline` covers the whole call, so that of a blocking command must exceed its timeout.
+        Calls that are under way together can run in any order.
         """
         return await self._run(self._topology.slot(key), commands, deadline, key) if commands else []
 
@@ -113,7 +115,8 @@ class RedisClient:
         self, slot: int, key: Lane, commands: Sequence[Command], due: float, reload: bool = False
     ) -> list[Any]:
         blocking, shas = _needs(commands)
-        node, connection = await self._connection(slot, key if blocking else None, due)
+        lane = key if blocking else Shared.BULK if len(commands) >= _BULK_COMMANDS else Shared.QUICK
+        node, connection = await self._connection(slot, lane, due)
         # Loading ahead of a script's first use keeps the commands in order, which a retry after NOSCRIPT would not.
         missing = (shas if reload else shas - connection.scripts) & self._sources.keys()
         if missing:

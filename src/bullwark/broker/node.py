@@ -1,17 +1,26 @@
-"""The connections to one server: one that all quick calls share, and one for each call that blocks."""
+"""The connections to one server: two that calls share, and one for each call that blocks."""
 
 import asyncio
 import ssl
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from bullwark.broker.address import Address, Endpoint, Login, Mode
 from bullwark.broker.connection import Command, Connection, ReplyError
 from bullwark.errors import ConfigurationError
 
-# The key of a call that blocks, or None for a quick one. A key gets its last connection back, so that the name
-# which a worker gave it goes on standing for that queue.
-Lane = str | bytes | None
+
+class Shared(Enum):
+    """Redis reads its connections in turn, so a lone job's commands need not wait behind a backlog's batches."""
+
+    QUICK = 1
+    BULK = 2
+
+
+# A call that blocks is known by its key. A key gets its last connection back, so that the name which a worker gave
+# it goes on standing for that queue.
+Lane = Shared | str | bytes
 
 _MOST_SPARES = 256
 _GREETING_SECONDS = 30  # callers bring shorter deadlines of their own
@@ -29,22 +38,22 @@ class Node:
         self.endpoint = endpoint
         self._address = address
         self._mode = mode
-        self._shared: Connection | None = None
+        self._shared: dict[Shared, Connection] = {}
         self._spares: dict[Lane, Connection] = {}
         self._open: set[Connection] = set()
         self._opening = asyncio.Lock()
 
     def ready(self, lane: Lane) -> Connection | None:
         """An open connection, if there is one. One taken for a blocking call goes back through `release`."""
-        connection = self._shared if lane is None else self._spares.pop(lane, None)
+        connection = self._shared.get(lane) if isinstance(lane, Shared) else self._spares.pop(lane, None)
         return connection if connection and connection.usable else None
 
     async def connect(self, lane: Lane) -> Connection:
-        if lane is not None:
+        if not isinstance(lane, Shared):
             return self.ready(lane) or await self._dial()
         async with self._opening:
-            self._shared = self.ready(lane) or await self._dial()
-            return self._shared
+            self._shared[lane] = self.ready(lane) or await self._dial()
+            return self._shared[lane]
 
     def release(self, lane: Lane, connection: Connection) -> None:
         if lane in self._spares:
@@ -55,7 +64,7 @@ class Node:
 
     async def ask(self, commands: Sequence[Command], deadline: float) -> list[Any]:
         async with asyncio.timeout(deadline):
-            connection = await self.connect(None)
+            connection = await self.connect(Shared.QUICK)
         return await connection.send(commands, deadline)
 
     def renew(self) -> None:

@@ -1,17 +1,19 @@
 """Polls for queues with ready rows, and publishes each on its own, so that none waits for another's backlog."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 
 from bullwark.broker.queue import Queue
+from bullwark.naps import until_next
 from bullwark.outbox.notices import give_notice
 from bullwark.relay import metrics
 from bullwark.relay.batch import SET_ASIDE_SECONDS, publish_batch
 from bullwark.service.vitals import Vitals
 
-_QUICKEST_POLL, _BUSY_POLL, _IDLE_POLL = 0.005, 0.02, 0.05
-_POLL_SECONDS_PER_ROW = 0.0005
+_QUICKEST_POLL, _BUSY_POLL, _IDLE_POLL = 0.005, 0.04, 0.1
+_BUSY_ROWS, _RECENT_SECONDS = 150, 0.25
 _BATCHES_AT_ONCE = 4
 _BATCHES_PER_TURN = 10
 
@@ -23,7 +25,7 @@ class Publisher:
         self._queues: dict[str, Queue] = {}
         self._turns = asyncio.Semaphore(_BATCHES_AT_ONCE)
         self._published_at = float("-inf")
-        self._last_batch_rows = 0
+        self._recent_rows = 0.0  # published in about the last _RECENT_SECONDS, as of _published_at
         self._set_aside: Counter[tuple[str, str]] = Counter()
         self._noticed_at = float("-inf")
         self._wake = asyncio.Event()
@@ -44,9 +46,10 @@ class Publisher:
         self._wake.clear()
         await self._start_ready_queues()
         # Under a flood, a quick poll would only make many small batches, at the producers' expense.
-        for_traffic = min(max(_QUICKEST_POLL, self._last_batch_rows * _POLL_SECONDS_PER_ROW), _BUSY_POLL)
-        for_quiet = min((time.monotonic() - self._published_at) / 40, _IDLE_POLL)
-        timer = asyncio.get_running_loop().call_later(max(for_traffic, for_quiet), self.wake)
+        for_traffic = max(_QUICKEST_POLL, _BUSY_POLL * min(self._rows_lately() / _BUSY_ROWS, 1))
+        for_quiet = (time.monotonic() - self._published_at) / 40
+        pause = until_next(_IDLE_POLL) if for_quiet >= _IDLE_POLL else max(for_traffic, for_quiet)
+        timer = asyncio.get_running_loop().call_later(pause, self.wake)
         await self._wake.wait()
         timer.cancel()
         if self._set_aside and time.monotonic() - self._noticed_at > SET_ASIDE_SECONDS:
@@ -75,10 +78,13 @@ class Publisher:
             self._set_aside.update((queue.name, why) for why in batch.faults)
             if batch.published:
                 metrics.PUBLISHED.labels(queue.name).inc(batch.published)
-                self._published_at, self._last_batch_rows = time.monotonic(), batch.published
+                self._published_at, self._recent_rows = time.monotonic(), self._rows_lately() + batch.published
             if not batch.was_full:
                 return
         self.wake()
+
+    def _rows_lately(self) -> float:
+        return self._recent_rows * math.exp((self._published_at - time.monotonic()) / _RECENT_SECONDS)
 
     async def _report_set_aside(self) -> None:
         self._noticed_at = time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 
 from bullwark.logs import log
+from bullwark.naps import nap
 from bullwark.relay.gauges import Gauges
 from bullwark.relay.publisher import Publisher
 from bullwark.relay.scheduler import Scheduler
@@ -39,7 +40,7 @@ async def _relay(vitals: Vitals, stopping: asyncio.Event) -> None:
 
     async def beat() -> None:
         await show_presence(vitals, {"window": vitals.settings.window})
-        await asyncio.sleep(BEAT_SECONDS)
+        await nap(BEAT_SECONDS)
 
     loops = [
         vitals.keep_running("publish", publisher.step),

@@ -1,12 +1,12 @@
 """Compares the open, published rows with Redis: restores what Redis lost, and records ends that Node workers made."""
 
-import asyncio
 import time
 from collections import Counter
 from datetime import datetime
 
 from bullwark.broker import census
 from bullwark.broker.queue import Queue, now_ms
+from bullwark.naps import nap
 from bullwark.outbox.notices import give_notice
 from bullwark.outbox.runs import storable
 from bullwark.relay import metrics
@@ -81,7 +81,7 @@ class Sweeper:
             await self.sweep()
             rest = min(max(_SHORTEST_REST, 20 * (time.monotonic() - began)), _LONGEST_REST)
             self._due_at = time.monotonic() + rest
-        await asyncio.sleep(_MARKER_SECONDS)
+        await nap(_MARKER_SECONDS)
 
     async def sweep(self) -> None:
         began = time.monotonic()

@@ -5,6 +5,7 @@ import time
 
 from bullwark.broker.queue import now_ms
 from bullwark.logs import log
+from bullwark.naps import nap
 from bullwark.relay import metrics
 from bullwark.relay.publisher import Publisher
 from bullwark.service.vitals import Vitals
@@ -66,7 +67,7 @@ class Upkeep:
                 await queue.run([queue.set_paused(paused)])
             if not paused:
                 await self._database.rows(_PAUSE_APPLIED, (False, name))
-        await asyncio.sleep(0.5)
+        await nap(0.5)
 
     async def tidy(self) -> None:
         await self._retire_schedules()
@@ -77,7 +78,7 @@ class Upkeep:
         if time.monotonic() - self._records_pruned_at > 600:
             await self._database.rows(_PRUNE_RECORDS, deadline=60)
             self._records_pruned_at = time.monotonic()
-        await asyncio.sleep(0.1 if more or more_shown else 2)
+        await nap(0.1 if more or more_shown else 2)
 
     async def _retire_schedules(self) -> None:
         # After an outage every worker looks gone until its next beat.
@@ -94,10 +95,10 @@ class Upkeep:
 
     async def _trim_shown(self) -> bool:
         more = False
-        for (name,) in await self._database.rows(_QUEUES_IN_USE, [self._publisher.queue_names()]):
-            queue = self._publisher.queue(name)
-            cutoff = now_ms() - _SHOWN_SECONDS * 1000
-            count, expired = await queue.run([("ZCARD", queue.shown_key), ("ZCOUNT", queue.shown_key, 0, cutoff)])
+        names = await self._database.rows(_QUEUES_IN_USE, [self._publisher.queue_names()])
+        queues, cutoff = [self._publisher.queue(name) for (name,) in names], now_ms() - _SHOWN_SECONDS * 1000
+        counting = (queue.run([("ZCARD", queue.shown_key), ("ZCOUNT", queue.shown_key, 0, cutoff)]) for queue in queues)
+        for queue, (count, expired) in zip(queues, await asyncio.gather(*counting), strict=True):
             if isinstance(count, int) and (excess := min(max(count - _SHOWN_JOBS, expired), _SHOWN_JOBS)) > 0:
                 [job_ids] = await queue.run([("ZRANGE", queue.shown_key, 0, excess - 1)])
                 removals = [queue.remove(job_id.decode()) for job_id in job_ids]

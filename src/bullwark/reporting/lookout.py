@@ -1,10 +1,10 @@
 """What pings cannot see, read from Postgres: stuck queues, dead jobs, and the notices that other loops have left."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable
 
 from bullwark.errors import Unavailable
+from bullwark.naps import nap
 from bullwark.outbox import backlog
 from bullwark.outbox.backlog import DeadJobs
 from bullwark.reporting.buffer import Ping
@@ -58,7 +58,7 @@ class Lookout:
         except Unavailable:
             self._look_away()
             raise
-        await asyncio.sleep(_LOOK_SECONDS)
+        await nap(_LOOK_SECONDS)
 
     async def look(self) -> None:
         live = await self._database.rows(_LIVE_PROCESSES)

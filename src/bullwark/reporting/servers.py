@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
+from bullwark.naps import nap
 from bullwark.outage import Outage
 from bullwark.reporting.reporter import Reporter
 
@@ -35,7 +36,7 @@ class ServerWatch:
         if self._probing is None or self._probing.done():
             self._probing = asyncio.create_task(self._ask())
         try:
-            await asyncio.sleep(_TICK_SECONDS)
+            await nap(_TICK_SECONDS)
         except asyncio.CancelledError:
             self._probing.cancel()
             raise

@@ -14,10 +14,10 @@ from bullwark.worker.delivery import Delivery, Release
 from bullwark.worker.waking import Alarm
 
 _LEAST_APPETITE, _MOST_APPETITE = 2, 128
-_MOST_RELEASES = 256
+_MOST_RELEASES = _MOST_APPETITE  # so that each can carry a fetch, which costs Redis less than one on its own
 _FLOOD_RELEASES, _FLOOD_TURN_SECONDS = 32, 0.5
 # While jobs wait here for a slot, a quicker pace would gain nothing, and make every fetch and claim a small one.
-_PACE_WHEN_STOCKED = 0.02
+_PACE_WHEN_STOCKED = 0.03
 # A finished job stays visible in Redis, to Bull Board say, unless more than this many finish in a second.
 _SHOWN_PER_SECOND = 100
 _CHILD_PENDING, _CHILD_FAILED = -4, -9  # BullMQ's refusals to complete a flow's parent
@@ -80,11 +80,12 @@ class Lane:
             await self.return_strays()
         if self._releases and not self.may_have_work:
             self._look_again()  # Under a global concurrency limit, BullMQ wakes nobody when a job makes way.
-        while self._is_stocked() and time.monotonic() < self.served_at + _PACE_WHEN_STOCKED:
+        paced_until = self.served_at + _PACE_WHEN_STOCKED
+        while self._is_stocked() and len(self._releases) < _FLOOD_RELEASES and time.monotonic() < paced_until:
             await asyncio.sleep(_PACE_WHEN_STOCKED / 4)
         self._share_room()
         if not (self._releases or self.granted or self._progress or self._ticks):
-            await self.alarm.wait(1)
+            await self.alarm.wait()
         elif len(self._releases) < _FLOOD_RELEASES:
             await self._trip()
         else:
@@ -102,7 +103,7 @@ class Lane:
                 if len(trips) > 1:
                     await trips.pop(0)
                 while not trips[0].done() and len(self._releases) < _FLOOD_RELEASES:
-                    await self.alarm.wait(1)
+                    await self.alarm.wait()
                 if trips[0].done() or time.monotonic() > until:
                     return
                 self._share_room()
@@ -136,10 +137,10 @@ class Lane:
                 del self.held[delivery.job.id]
         self._take(replies, wanted, sent_at)
 
-    async def watch(self) -> None:
-        """Wait in Redis for the next job, while the queue is empty."""
+    async def watch(self, seconds: float) -> None:
+        """Wait in Redis for the next job, while the queue is empty. Look after `seconds`, as a signal can be lost."""
         await self._ran_dry.wait()
-        due = await self.queue.wait_for_work(1)
+        due = await self.queue.wait_for_work(seconds)
         if due is not None and due > now_ms():
             self._look_again_in((due - now_ms()) / 1000)
             return

@@ -1,9 +1,9 @@
 """Renews this worker's locks on one queue, and returns the jobs of workers that have stopped renewing theirs."""
 
-import asyncio
 import time
 
 from bullwark.logs import log
+from bullwark.naps import nap
 from bullwark.service.vitals import Vitals
 from bullwark.worker import metrics
 from bullwark.worker.delivery import Delivery
@@ -29,7 +29,7 @@ class Locks:
         await self._renew()
         if time.monotonic() - self._outage.last_failure > _RETAKE_SECONDS:
             await self._return_stalled()
-        await asyncio.sleep(self._pause)
+        await nap(self._pause)
 
     async def _renew(self) -> None:
         lane, duration, now = self._lane, self._settings.lock_duration, time.monotonic()

@@ -25,7 +25,7 @@ class _Batches:
 
     async def _take(self) -> list[Delivery]:
         if not self._pending:
-            await self._alarm.wait(1)
+            await self._alarm.wait()
         batch, self._pending = self._pending[:_BATCH_ROWS], self._pending[_BATCH_ROWS:]
         return batch
 

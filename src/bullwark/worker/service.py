@@ -6,6 +6,7 @@ import contextvars
 import difflib
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import uvloop
 
@@ -30,6 +31,7 @@ from bullwark.worker.tally import Tally
 
 # Above a Redis deadline and the pause after it, or an outage would look like a wedged loop.
 _LEAST_LIVENESS_PATIENCE = 7
+_IDLE_LOOKS_A_SECOND, _LONGEST_WATCH = 6, 5
 _LAST_WRITES_SECONDS = 0.5
 _INTERPRETER_EXIT_SECONDS = 0.7
 
@@ -140,7 +142,10 @@ class _Worker:
         if not await unless_stopped(until_available(self._registration.register), stopping):
             return
         advice.warn_when_loop_blocks(flow.runner, vitals.settings.lock_duration)
-        watching = [vitals.keep_running(f"watch {lane.name}", lane.watch, vital=False) for lane in flow.lanes]
+        seconds = min(max(1, len(flow.lanes) / _IDLE_LOOKS_A_SECOND), _LONGEST_WATCH)
+        watching = [
+            vitals.keep_running(f"watch {lane.name}", partial(lane.watch, seconds), vital=False) for lane in flow.lanes
+        ]
         loops = [
             *(vitals.keep_running(f"fetch {lane.name}", lane.exchange) for lane in flow.lanes),
             *(vitals.keep_running(f"locks {lane.name}", Locks(vitals, lane, flow.runner).step) for lane in flow.lanes),

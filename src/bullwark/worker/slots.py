@@ -1,6 +1,5 @@
 """Which claimed job starts when, and how many more are worth fetching."""
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from bullwark.declaration import Declaration
 from bullwark.errors import Unavailable
 from bullwark.logs import log
+from bullwark.naps import nap
 from bullwark.outbox import runs
 from bullwark.service.vitals import Vitals
 from bullwark.watchdog import Watchdog
@@ -43,7 +43,7 @@ class Slots:
         self._runner = runner
         self._hand_back = hand_back
         self._concurrency = vitals.settings.concurrency
-        self._ready: deque[Ready] = deque()
+        self._ready: dict[Lane, deque[Ready]] = {}  # Queues take turns, so that none waits for what another prefetched.
         self._suspects: deque[Ready] = deque()
         self._alone: Delivery | None = None
         self._usual_seconds: float | None = None
@@ -59,7 +59,7 @@ class Slots:
         if not self.takes_work:
             self._hand_back(ready.delivery)
             return
-        self._ready.append(ready)
+        self._ready.setdefault(ready.delivery.lane, deque()).append(ready)
         self.fill()
 
     def offer_suspect(self, ready: Ready) -> None:
@@ -74,7 +74,10 @@ class Slots:
 
     def fill(self) -> None:
         while self._ready and len(self._runner.running) < self._concurrency and not self._watchdog.signalled:
-            self._start(self._ready.popleft())
+            lane = next(iter(self._ready))
+            if len(line := self._ready.pop(lane)) > 1:
+                self._ready[lane] = line
+            self._start(line.popleft())
 
     def share_room(self) -> None:
         """Grant the free room to the queues that have work, those with least in hand first."""
@@ -100,12 +103,13 @@ class Slots:
     def hand_back_unstarted(self) -> None:
         # The last goes first, as each lands at the head of its queue.
         while self._ready:
-            self._hand_back(self._ready.pop().delivery)
+            for ready in reversed(self._ready.popitem()[1]):
+                self._hand_back(ready.delivery)
         while self._suspects and self._watchdog.signalled:
             self._hand_back(self._suspects.pop().delivery)
 
     async def step(self) -> None:
-        if self._ready and time.monotonic() - self._ready[0].delivery.ready_at > _LONGEST_WAIT:
+        if any(time.monotonic() - line[0].delivery.ready_at > _LONGEST_WAIT for line in self._ready.values()):
             # Long jobs have taken the slots, and another worker may be idle.
             self._usual_seconds = None
             self.hand_back_unstarted()
@@ -116,7 +120,7 @@ class Slots:
             self.hand_back_unstarted()
         elif self._suspects and sum(lane.occupied for lane in self._lanes) == len(self._suspects):
             await self._start_alone()
-        await asyncio.sleep(0.1 if any(lane.occupied for lane in self._lanes) else 0.25)
+        await nap(0.1 if any(lane.occupied for lane in self._lanes) else 0.25)
 
     async def _start_alone(self) -> None:
         suspect = self._suspects.popleft()

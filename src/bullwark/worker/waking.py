@@ -2,6 +2,8 @@
 
 import asyncio
 
+from bullwark.naps import until_next
+
 
 class Alarm:
     """For one waiter, which looks for work before it waits. So a ring that nobody awaits need not be kept."""
@@ -12,10 +14,11 @@ class Alarm:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self) -> None:
+        """For a second at most, so that the waiter's loop is seen to turn."""
         loop = asyncio.get_running_loop()
         self._waiter = loop.create_future()
-        timer = loop.call_later(seconds, self.ring)
+        timer = loop.call_later(until_next(1), self.ring)
         try:
             await self._waiter
         finally:
