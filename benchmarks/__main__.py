@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import chart, jobs, monitoring, publishing, scale
+from benchmarks import chart, costs, jobs, monitoring, publishing, scale
 from benchmarks.environments import HERE, WORK, peer_versions
 from benchmarks.lab import POSTGRES_SETTINGS, VALKEY_SETTINGS, Lab, TrialFailed
 from benchmarks.results import Measurement, Record, Samples, as_text, number, summarise
@@ -30,7 +30,7 @@ GROUPS = {
         jobs.REPORTING,
         jobs.PATH,
     ],
-    "variants": [publishing.PRODUCERS_IN_SQL, jobs.PATH_IN_BULK],
+    "variants": [publishing.PRODUCERS_IN_SQL, jobs.PATH_IN_BULK, costs.COSTS],
     "scale": [scale.BACKLOG, scale.HISTORY, scale.FAIRNESS, monitoring.DEADLINES, scale.IDLE, scale.SOAK],
 }
 

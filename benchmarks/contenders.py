@@ -147,6 +147,7 @@ class PlainOutbox(Peer):
 
 _bullmq = partial(python_program, "bullmq")
 
+EVERYTHING = Bullwark("bullwark with relay and monitor", monitor=True)
 STOCK = Peer("Python BullMQ", _bullmq)
 POOLED = Peer("Python BullMQ, pooled client", _bullmq, flags=["--pooled"])
 NODE = Peer("Node BullMQ", node_program)

@@ -4,7 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 
-from benchmarks.contenders import DBOS, NODE, OUTBOX, PGQUEUER, POOLED, PROCRASTINATE, STOCK, Ask, Bullwark, Contender
+from benchmarks.contenders import (
+    DBOS,
+    EVERYTHING,
+    NODE,
+    OUTBOX,
+    PGQUEUER,
+    POOLED,
+    PROCRASTINATE,
+    STOCK,
+    Ask,
+    Bullwark,
+    Contender,
+)
 from benchmarks.lab import CLIENTS, Process, Trial, verify
 from benchmarks.results import Figures, Measurement, Target, percentile, steady_rate
 
@@ -14,27 +26,26 @@ _ARRIVALS_A_SECOND = 50
 _WORKER = Bullwark("bullwark worker", relay=False)
 _BOTH = Bullwark("bullwark worker and relay")
 _REPORTING = Bullwark("bullwark worker, reporting", relay=False, monitor=True)
-_EVERYTHING = Bullwark("bullwark with relay and monitor", monitor=True)
 
 
-def _count(trial: Trial, full: int) -> int:
+def counted(trial: Trial, full: int) -> int:
     count = trial.size(full, max(full // 20, 200))
     trial.variables["BENCH_REPORT_EVERY"] = str(count)
     return count
 
 
-def _wait_for_handlers(trial: Trial, worker: Process, count: int) -> None:
+def wait_for_handlers(trial: Trial, worker: Process, count: int) -> None:
     """On the worker's output, because polling a store would slow whoever uses that store."""
     [report, *_] = trial.wait(f"{count} calls of the handler", lambda: worker.lines("handled "))
     verify("the handler's calls, and the sum of their payloads", report, f"{count} {sum(range(count))}")
 
 
 def _backlog(task: str, contender: Contender, full_count: int, trial: Trial) -> Figures:
-    count = _count(trial, full_count)
+    count = counted(trial, full_count)
     trial.sql("CREATE TABLE effects (n integer NOT NULL)")
     contender.stage(trial, task, count)
     trial.settle()
-    _wait_for_handlers(trial, contender.start(trial, task), count)
+    wait_for_handlers(trial, contender.start(trial, task), count)
     times = contender.finished(trial, task, count)
     written = count if task == "write" else 0
     verify(
@@ -44,10 +55,10 @@ def _backlog(task: str, contender: Contender, full_count: int, trial: Trial) -> 
 
 
 def _whole_path(batch: int, contender: Contender, full_count: int, trial: Trial) -> Figures:
-    count = _count(trial, full_count)
+    count = counted(trial, full_count)
     ask, worker = contender.warmed_up(trial, "noop")
     began, _ = ask("flood", "noop", count, batch)
-    _wait_for_handlers(trial, worker, count)
+    wait_for_handlers(trial, worker, count)
     return {RATE: count / (max(contender.finished(trial, "noop", CLIENTS + count)) - began)}
 
 
@@ -134,7 +145,7 @@ PATH = Measurement(
     f"From enqueue to done, with {CLIENTS} clients that commit one job at a time",
     _with_counts(
         partial(_whole_path, 1),
-        [(_EVERYTHING, 5000), (STOCK, 2500), (NODE, 12_000), (PGQUEUER, 5000), (PROCRASTINATE, 800), (DBOS, 600)],
+        [(EVERYTHING, 5000), (STOCK, 2500), (NODE, 12_000), (PGQUEUER, 5000), (PROCRASTINATE, 800), (DBOS, 600)],
     ),
 )
 
@@ -143,7 +154,7 @@ PATH_IN_BULK = Measurement(
     f"From enqueue to done, with {CLIENTS} clients that commit 100 jobs at a time",
     _with_counts(
         partial(_whole_path, 100),
-        [(_EVERYTHING, 20_000), (STOCK, 3000), (NODE, 20_000), (PGQUEUER, 15_000), (PROCRASTINATE, 1200), (DBOS, 800)],
+        [(EVERYTHING, 20_000), (STOCK, 3000), (NODE, 20_000), (PGQUEUER, 15_000), (PROCRASTINATE, 1200), (DBOS, 800)],
     ),
 )
 

@@ -46,8 +46,15 @@ def verify(what: str, found: object, expected: object) -> None:
         raise TrialFailed(f"{what}: expected {expected}, found {found}")
 
 
+def _cpu_seconds(pid: int) -> float:
+    """With those of its children that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 class Process:
-    def __init__(self, command: Sequence[str], variables: dict[str, str], log_file: Path) -> None:
+    def __init__(self, name: str, command: Sequence[str], variables: dict[str, str], log_file: Path) -> None:
+        self.name = name
         self.log_file = log_file
         with log_file.open("wb") as log:
             self.popen = subprocess.Popen(
@@ -82,8 +89,7 @@ class Process:
         reaper.release(self.popen.pid)
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return _cpu_seconds(self.popen.pid)
 
     def megabytes(self, *, peak: bool = False) -> float:
         status = dict(line.split(":", 1) for line in Path(f"/proc/{self.popen.pid}/status").read_text().splitlines())
@@ -101,7 +107,7 @@ class Trial:
         self.database_url = postgres.create_database("trial")
         self._quick = quick
         self._connection = psycopg.connect(self.database_url, autocommit=True)
-        self._processes: list[Process] = []
+        self.processes: list[Process] = []
         self.variables = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("BULLWARK_", "DBOS_"))},
             "BENCH_DATABASE_URL": self.database_url,
@@ -123,6 +129,11 @@ class Trial:
     def value(self, query: str, *params: object) -> Any:
         return self.sql(query, *params)[0][0]
 
+    def postgres_cpu_seconds(self) -> float:
+        assert self.postgres.process is not None
+        pids = [self.postgres.process.pid, *self.column("SELECT pid FROM pg_stat_activity")]
+        return sum(map(_cpu_seconds, pids))
+
     def settle(self) -> None:
         """So that nobody pays for the writes that set the trial up, or plans on stale statistics."""
         self.sql("VACUUM ANALYZE")
@@ -142,14 +153,14 @@ class Trial:
         self._connection = psycopg.connect(self.database_url, autocommit=True)
 
     def start(self, name: str, command: Sequence[object]) -> Process:
-        log_file = self.folder / f"{len(self._processes) + 1}-{name}.log"
-        self._processes.append(Process([str(part) for part in command], self.variables, log_file))
-        return self._processes[-1]
+        log_file = self.folder / f"{len(self.processes) + 1}-{name}.log"
+        self.processes.append(Process(name, [str(part) for part in command], self.variables, log_file))
+        return self.processes[-1]
 
     def wait(self, what: str, condition: Callable[[], T], pause: float = 0.05) -> T:
         give_up_at = time.monotonic() + _PATIENCE
         while not (result := condition()):
-            for process in self._processes:
+            for process in self.processes:
                 if process.popen.poll():
                     raise TrialFailed(f"{process.log_file} ends in: {process.lines()[-1:]}")
             if time.monotonic() > give_up_at:
@@ -204,7 +215,7 @@ class Trial:
         self.wait(f"a server on port {port}", lambda: _accepts(port))
 
     def close(self) -> None:
-        for process in self._processes:
+        for process in self.processes:
             process.kill()
         self.redis.close()
         self._connection.close()
