@@ -14,6 +14,8 @@ from bullwark.durations import Duration, to_seconds
 from bullwark.errors import ConfigurationError
 from bullwark.outbox.callers import Statement
 
+_Values = tuple[str | None, ...]
+
 MAX_PRIORITY = 1_000_000
 MAX_UNIQUE_KEY_BYTES = 1000
 _STATEMENT_BYTES = 4 * 1024 * 1024
@@ -32,9 +34,16 @@ _INSERTED_COLUMNS = {
     "priority": "int",
     "parent_id": "uuid",
     "trace": "text",
-    "payload": "jsonb",
-    "payload_size": "int",
 }
+
+# Jobs with no key and no delay, which is most, take a plain insert. It sits in a request's commit.
+_INSERT = "INSERT INTO bullwark.jobs (payload, payload_size, {names}) "
+_INSERT_ONE = _INSERT + "VALUES (%s::text::jsonb, %s::text::int, {marks}) RETURNING id::text"
+_INSERT_MANY = (
+    _INSERT
+    + """SELECT job -> 0, (job ->> 1)::int, {marks}
+FROM jsonb_array_elements(%s::text::jsonb) AS job RETURNING id::text"""
+)
 
 _ADD_ONE = f"""SELECT bullwark.add_job({_SHARED_ARGUMENTS},
     payload => %s::text::jsonb, payload_size => %s::text::int, unique_key => %s::text)::text"""
@@ -76,18 +85,8 @@ def add_one(to: Destination, payload: bytes, delay: Duration | None, priority: i
     shared = _shared(to, delay, priority)
     if unique_key is not None or delay is not None:
         return Statement(_ADD_ONE, (*shared, payload.decode(), str(len(payload)), _key_text(unique_key)))
-    # The usual case sits in a request's commit, so it is a plain insert that sends no value it need not.
-    *_, rank, parent_id, trace = shared
-    values = (*to, rank if priority else None, parent_id, trace, payload.decode(), str(len(payload)))
-    given = tuple([value is not None for value in values])
-    return Statement(_insert(given), tuple(compress(values, given)))
-
-
-@cache
-def _insert(given: tuple[bool, ...]) -> str:
-    names, types = zip(*compress(_INSERTED_COLUMNS.items(), given), strict=True)
-    marks = ", ".join(f"%s::text::{kind}" for kind in types)
-    return f"INSERT INTO bullwark.jobs ({', '.join(names)}) VALUES ({marks}) RETURNING id::text"
+    sql, values = _plain_insert(_INSERT_ONE, to, shared)
+    return Statement(sql, (payload.decode(), str(len(payload)), *values))
 
 
 def add_many(
@@ -99,7 +98,8 @@ def add_many(
     # Two transactions that took the same keys in opposite orders would deadlock.
     order = sorted(range(len(jobs)), key=lambda index: keys[index] or "")
     entries = (b"[%s,%d,%s]" % (jobs[index][0], len(jobs[index][0]), orjson.dumps(keys[index])) for index in order)
-    return [Statement(_ADD_MANY, (*shared, array)) for array in _json_arrays(entries)], order
+    sql, values = (_ADD_MANY, shared) if any(keys) or delay is not None else _plain_insert(_INSERT_MANY, to, shared)
+    return [Statement(sql, (*values, array)) for array in _json_arrays(entries)], order
 
 
 def cancel(task: str, job_id: UUID | str, *, handled_here: bool) -> Statement:
@@ -110,7 +110,21 @@ def cancel(task: str, job_id: UUID | str, *, handled_here: bool) -> Statement:
     return Statement(_CANCEL, (str(job_id), task, str(handled_here)))
 
 
-def _shared(to: Destination, delay: Duration | None, priority: int) -> tuple[str | None, ...]:
+def _plain_insert(template: str, to: Destination, shared: _Values) -> tuple[str, _Values]:
+    """It sends no value that it need not."""
+    *_, priority, parent_id, trace = shared
+    values = (*to, None if priority == "0" else priority, parent_id, trace)
+    given = tuple([value is not None for value in values])
+    return _with_columns(template, given), tuple(compress(values, given))
+
+
+@cache
+def _with_columns(template: str, given: tuple[bool, ...]) -> str:
+    names, types = zip(*compress(_INSERTED_COLUMNS.items(), given), strict=True)
+    return template.format(names=", ".join(names), marks=", ".join(f"%s::text::{kind}" for kind in types))
+
+
+def _shared(to: Destination, delay: Duration | None, priority: int) -> _Values:
     if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > MAX_PRIORITY:
         raise ConfigurationError(
             f"priority {priority!r} is not a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}; lower runs first"
