@@ -69,7 +69,7 @@ def _stop_and_count(trial: Trial, worker: Process) -> int:
 
 
 def _work_off(trial: Trial, count: int) -> Figures:
-    relay, worker = _start(trial)
+    relay, worker = _start(trial, on_a_full_window=True)
     most_waiting = 0
 
     def enough() -> bool:
@@ -99,7 +99,7 @@ def _waiting(trial: Trial, size: int) -> int:
 
 
 def _history(size: int, trial: Trial) -> Figures:
-    _prepare(trial, trial.size(70_000, 3000), trial.size(size, size // 100))
+    _prepare(trial, trial.size(70_000, WINDOW + 3000), trial.size(size, size // 100))
     return _work_off(trial, trial.size(50_000, 2000))
 
 

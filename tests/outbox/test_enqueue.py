@@ -72,6 +72,17 @@ def test_many_keeps_order_across_statements_and_keys(conn):
     assert len(stored) == 7
 
 
+def test_many_without_keys_are_the_rows_that_single_calls_make(conn):
+    payloads = [{"n": n, "filler": "é" * 300_000} for n in range(9, 0, -1)]
+    ids = pay.enqueue_many_sync(conn, payloads, priority=-2)
+    ids += [pay.enqueue_sync(conn, payload, priority=-2, unique_key=payload["n"]) for payload in payloads]
+    rows = jobs(conn)
+    assert [job["id"] for job in rows] == ids
+    own = {"id", "unique_key", "scheduled_at", "run_at", "delay"}
+    shared = [{name: value for name, value in job.items() if name not in own} for job in rows]
+    assert shared[:9] == shared[9:]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
