@@ -16,7 +16,6 @@ Address = str | tuple[str, str]  # a monitor's id, or its project's id and its s
 
 MAX_WAITING = 10_000
 _SMALL_GROUP, _LARGEST_GROUP = 32, 1000
-_LONGEST_HOLD = 0.005
 
 _BY_ID = "id = ANY (%s::uuid[])"
 
@@ -36,7 +35,6 @@ class Ingest:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._waiting: list[_Waiting] = []
-        self._settled: list[tuple[_Waiting, float | Exception | None]] = []
         self._arrived = asyncio.Event()
 
     def submit(self, address: Address, ping: Ping) -> asyncio.Future[float | None]:
@@ -49,20 +47,15 @@ class Ingest:
         return answer
 
     async def run(self) -> None:
+        group: list[_Waiting] = []
         while True:
             await self._arrived.wait()
-            # Half of those unanswered, so that the group being saved and the one being answered take about as long.
-            size = min(max(_SMALL_GROUP, (len(self._waiting) + len(self._settled) + 1) // 2), _LARGEST_GROUP)
+            # Half of those unanswered, so that we answer one group while Postgres works on another of its size.
+            size = min(max(_SMALL_GROUP, (len(self._waiting) + len(group) + 1) // 2), _LARGEST_GROUP)
             group, self._waiting = self._waiting[:size], self._waiting[size:]
             if not self._waiting:
                 self._arrived.clear()
             await self._settle(group)
-            if self._waiting:
-                # Answering is most of our work and saving is most of Postgres's, so these answers wait for the next
-                # group's save, and the two happen at once.
-                asyncio.get_running_loop().call_later(_LONGEST_HOLD, self._answer, self._settled)
-            else:
-                self._answer(self._settled)
 
     async def _settle(self, group: list[_Waiting]) -> None:
         results: list[float | Exception | None]
@@ -77,19 +70,13 @@ class Ingest:
                 return
             log.exception("a ping could not be stored")
             results = [Refused("this ping could not be stored; the monitor's log says why", 422, "NOT_STORED")]
-        self._answer(self._settled)
-        self._settled = list(zip(group, results, strict=True))
-
-    @staticmethod
-    def _answer(settled: list[tuple[_Waiting, float | Exception | None]]) -> None:
-        for waiting, result in settled:
+        for waiting, result in zip(group, results, strict=True):
             if waiting.answer.done():
                 continue
             if isinstance(result, Exception):
                 waiting.answer.set_exception(result)
             else:
                 waiting.answer.set_result(result)
-        settled.clear()
 
     async def _store(self, group: list[_Waiting]) -> list[float | Exception | None]:
         addresses = {waiting.address for waiting in group}
@@ -106,7 +93,6 @@ class Ingest:
                 if waiting.address in found
             )
             results = [_apply(found.get(waiting.address), waiting.ping) for waiting in group]
-            self._answer(self._settled)
         self._service.metrics.pings.inc(sum(isinstance(result, float) for result in results))
         return results
 
