@@ -53,6 +53,14 @@ async def test_a_lone_command_does_not_wait_behind_a_large_batch(client, valkey)
     assert await batch == list(range(1, 101))
 
 
+async def test_a_connection_that_lay_unused_is_replaced(client, monkeypatch):
+    first = await client.call("k", "CLIENT", "ID")
+    assert await client.call("k", "CLIENT", "ID") == first
+    monkeypatch.setattr("bullwark.broker.node._TRUSTED_SECONDS", 0)
+    assert await client.call("k", "CLIENT", "ID") != first
+    assert not client.outage.ongoing
+
+
 async def test_a_busy_queue_keeps_the_connection_that_bears_its_name(client, valkey):
     for queue in ("busy", "idle", "idle"):
         await client.run(queue, [("CLIENT", "SETNAME", queue), ("BZPOPMIN", queue, "0.01")])

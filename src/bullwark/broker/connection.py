@@ -37,6 +37,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.usable = False
+        self.used_at = time.monotonic()
         self.scripts: set[str] = set()
         self.closed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -51,7 +52,8 @@ class Connection(asyncio.Protocol):
             raise self._failure
         self._transport.write(b"".join(map(_pack, commands)))
         request = _Request(len(commands), self._loop.create_future())
-        request.timer = self._loop.call_later(deadline, self._expire, request, time.monotonic() + deadline)
+        self.used_at = time.monotonic()
+        request.timer = self._loop.call_later(deadline, self._expire, request, self.used_at + deadline)
         self._requests.append(request)
         return await request.future
 

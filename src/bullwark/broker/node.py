@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+import time
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -23,6 +24,7 @@ class Shared(Enum):
 Lane = Shared | str | bytes
 
 _MOST_SPARES = 256
+_TRUSTED_SECONDS = 120
 _GREETING_SECONDS = 30  # callers bring shorter deadlines of their own
 _URL_FORMS = {
     "standalone": "redis://host:port",
@@ -46,6 +48,8 @@ class Node:
     def ready(self, lane: Lane) -> Connection | None:
         """An open connection, if there is one. One taken for a blocking call goes back through `release`."""
         connection = self._shared.get(lane) if isinstance(lane, Shared) else self._spares.pop(lane, None)
+        if connection and time.monotonic() - connection.used_at > _TRUSTED_SECONDS:
+            connection.retire()  # A NAT gateway may have forgotten it, and a batch would wait out its deadline.
         return connection if connection and connection.usable else None
 
     async def connect(self, lane: Lane) -> Connection:
