@@ -31,7 +31,8 @@ _ADOPT = """
     WITH replaced AS (
         DELETE FROM bullwark_monitor.keys WHERE from_environment AND revoked_at IS NULL AND digest <> %(digest)s)
     INSERT INTO bullwark_monitor.keys (name, digest, scopes, from_environment)
-    VALUES ('BULLWARK_API_KEY', %(digest)s, %(scopes)s, true) ON CONFLICT (digest) DO NOTHING"""
+    VALUES ('BULLWARK_API_KEY', %(digest)s, %(scopes)s, true)
+    ON CONFLICT (digest) DO UPDATE SET scopes = excluded.scopes WHERE keys.from_environment"""
 
 
 class _NewKey(Fields):
