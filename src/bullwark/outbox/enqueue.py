@@ -1,7 +1,7 @@
 """The statements that add and cancel jobs. Everything is checked here, before any SQL can spoil a transaction."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -110,6 +110,7 @@ def cancel(task: str, job_id: UUID | str, *, handled_here: bool) -> Statement:
     return Statement(_CANCEL, (str(job_id), task, str(handled_here)))
 
 
+@lru_cache(maxsize=1024)
 def _plain_insert(template: str, to: Destination, shared: _Values) -> tuple[str, _Values]:
     """It sends no value that it need not."""
     *_, priority, parent_id, trace = shared
@@ -130,12 +131,12 @@ def _shared(to: Destination, delay: Duration | None, priority: int) -> _Values:
             f"priority {priority!r} is not a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}; lower runs first"
         )
     try:
-        seconds = 0 if delay is None else to_seconds(delay)
+        seconds = "0" if delay is None else str(to_seconds(delay))
     except ValueError as error:
         raise ConfigurationError(f"delay {error}") from None
     parent = current_run.get()
     parent_id = parent.job_id if parent and parent.has_row else None
-    return (*to, str(seconds), str(int(priority)), parent_id, tracing.context_to_store())
+    return (*to, seconds, str(int(priority)) if priority else "0", parent_id, tracing.context_to_store())
 
 
 def _key_text(key: Any) -> str | None:

@@ -124,7 +124,10 @@ def _is_plain(value: Any, depth: int) -> bool:
     if kind is int or kind is float:
         return bool(abs(value) <= _LARGEST_EXACT_NUMBER)
     if kind is dict and depth < MAX_DEPTH:
-        return all(type(key) is str and _is_plain(key, 0) and _is_plain(item, depth + 1) for key, item in value.items())
+        for key, item in value.items():
+            if not (type(key) is str and (key.isidentifier() or _is_plain(key, 0)) and _is_plain(item, depth + 1)):
+                return False
+        return True
     if kind is list and depth < MAX_DEPTH:
         return all(_is_plain(item, depth + 1) for item in value)
     return value is None or kind is bool

@@ -15,9 +15,9 @@ _MISSING_SCHEMA_CODES = {"3F000", "42P01", "42883"}
 
 async def execute(conn: Any, statement: Statement, *, autocommit: bool) -> list[str]:
     """The first column of the statement's rows."""
-    refuse_blocking(conn)
+    (adapter := _adapter(conn.__class__)).refuse_blocking(conn)
     try:
-        rows: list[str] = await _adapter(conn.__class__).execute(conn, statement, autocommit)
+        rows: list[str] = await adapter.execute(conn, statement, autocommit)
     except Exception as error:
         _explain_missing_schema(error)
         raise

@@ -1,6 +1,7 @@
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from bullwark.outbox.callers.statement import Statement, is_async, is_blocking, not_a_connection, outside_transaction
@@ -26,6 +27,5 @@ def execute_sync(conn: Any, statement: Statement, autocommit: bool) -> list[str]
 
 
 def _require_transaction(conn: psycopg.BaseConnection[Any], autocommit_is_meant: bool) -> None:
-    idle = conn.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
-    if conn.autocommit and idle and not autocommit_is_meant:
+    if conn.autocommit and not autocommit_is_meant and conn.pgconn.transaction_status == TransactionStatus.IDLE:
         raise outside_transaction("open a transaction")
