@@ -138,6 +138,7 @@ REPORTING = Measurement(
     "No-op jobs with and without reporting to the monitor",
     _with_counts(partial(_backlog, "noop"), [(_REPORTING, 25_000), (_WORKER, 25_000)]),
     [Target(RATE, _REPORTING.name, _WORKER.name, ">=", *bound) for bound in ((0.85, "must"), (0.95, "aim"))],
+    rounds=7,  # The difference is smaller than the noise of three.
 )
 
 PATH = Measurement(

@@ -115,7 +115,7 @@ def _producers(name: str, title: str, produce: Callable[[Trial, str], tuple[int,
         "plain insert": partial(_commits, produce, "plain_jobs", False),
     }
     targets = [Target(COMMITS, ours, "plain insert", ">=", 0.9) for ours in list(contenders)[:2]]
-    return Measurement(name, f"Commits of {CLIENTS} producers, {title}", contenders, targets)
+    return Measurement(name, f"Commits of {CLIENTS} producers, {title}", contenders, targets, rounds=7)
 
 
 RELAY = Measurement(
