@@ -205,6 +205,8 @@ def test_sql_leaves_omitted_options_to_the_handler(conn):
     [
         ("'', 'q'", "task must be"),
         ("'x', 'a:b'", "without a colon"),
+        ("'x', E'a\\nb'", "queue must be a name"),
+        ("repeat('x', 201), 'q'", "task must be a name"),
         ("'x', 'q', '[9007199254740993]'", "would round the number 9007199254740993"),
         ("""'x', 'q', '{"a": [1.000000000000000001]}'""", "would round"),
         ("'x', 'q', to_jsonb(repeat('x', 1100000))", "over the limit"),

@@ -47,21 +47,35 @@ BEGIN
     RETURN job_id;
 END $$;
 
+CREATE FUNCTION bullwark.refuse_inexact(payload jsonb) RETURNS void LANGUAGE plpgsql SET extra_float_digits = 1 AS $$
+DECLARE
+    inexact numeric;
+BEGIN
+    SELECT number::numeric INTO inexact
+    FROM jsonb_path_query(payload, 'strict $.** ? (@.type() == "number")') AS number
+    WHERE CASE WHEN abs(number::numeric) > 9007199254740991 THEN true
+               ELSE number::numeric::float8::text::numeric <> number::numeric END
+    LIMIT 1;
+    IF FOUND THEN
+        PERFORM bullwark.refuse(format('a worker would round the number %s; pass it as a string', left(inexact::text, 60)));
+    END IF;
+END $$;
+
 CREATE FUNCTION bullwark.enqueue(
     task text, queue text, payload jsonb DEFAULT '{}', delay anycompatible DEFAULT NULL::text,
     priority integer DEFAULT 0, unique_key text DEFAULT NULL, attempts integer DEFAULT NULL, backoff text DEFAULT NULL
-) RETURNS uuid LANGUAGE plpgsql SET extra_float_digits = 1 AS $$
+) RETURNS uuid LANGUAGE plpgsql AS $$
 DECLARE
     size integer;
-    inexact numeric;
 BEGIN
     task := btrim(task);
     queue := btrim(queue);
     payload := coalesce(payload, 'null');
     size := octet_length(payload::text);
-    IF task IS NULL OR task !~ '^[^[:cntrl:]]{1,200}$' THEN
+    -- Lengths are tested apart, as {1,200} in a pattern costs more than the insert.
+    IF task IS NULL OR length(task) NOT BETWEEN 1 AND 200 OR task ~ '[[:cntrl:]]' THEN
         PERFORM bullwark.refuse('task must be a name of 1 to 200 characters');
-    ELSIF queue IS NULL OR queue !~ '^[^:[:cntrl:]]{1,200}$' THEN
+    ELSIF queue IS NULL OR length(queue) NOT BETWEEN 1 AND 200 OR queue ~ '[[:cntrl:]:]' THEN
         PERFORM bullwark.refuse('queue must be a name of 1 to 200 characters, without a colon');
     ELSIF priority NOT BETWEEN -1000000 AND 1000000 THEN
         PERFORM bullwark.refuse('priority must be from -1000000 to 1000000; lower runs first');
@@ -75,13 +89,8 @@ BEGIN
     ELSIF payload @? 'strict $.**{65}' THEN
         PERFORM bullwark.refuse('the payload is nested more than 64 deep; flatten it');
     END IF;
-    SELECT number::numeric INTO inexact
-    FROM jsonb_path_query(payload, 'strict $.** ? (@.type() == "number")') AS number
-    WHERE CASE WHEN abs(number::numeric) > 9007199254740991 THEN true
-               ELSE number::numeric::float8::text::numeric <> number::numeric END
-    LIMIT 1;
-    IF FOUND THEN
-        PERFORM bullwark.refuse(format('a worker would round the number %s; pass it as a string', left(inexact::text, 60)));
+    IF payload @? 'strict $.** ? (@.type() == "number") ? (@.floor() != @ || @.abs() > 9007199254740991)' THEN
+        PERFORM bullwark.refuse_inexact(payload);
     END IF;
     RETURN bullwark.add_job(task, queue, payload, size, coalesce(bullwark.seconds('delay', delay::text), 0),
         coalesce(priority, 0), unique_key, attempts, bullwark.seconds('backoff', backoff), NULL, NULL, NULL, NULL);
