@@ -16,8 +16,8 @@ _RECOVERY_SECONDS = 90
 _MOST_GROWTH_MB = 15
 # What the settings allow: bullwark's own, the handlers', and the exchange's pool.
 _POSTGRES_CONNECTIONS = {"worker": 8 + 20 + 10, "relay": 8, "api": 10}
-# One for quick calls, and for a worker one more for each of its five queues.
-_REDIS_CONNECTIONS = {"worker": 1 + 5, "relay": 1}
+# Two that calls share, and for a worker one more for each of its five queues.
+_REDIS_CONNECTIONS = {"worker": 2 + 5, "relay": 2}
 
 
 class Step(NamedTuple):
