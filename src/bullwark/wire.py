@@ -1,4 +1,4 @@
-"""Statements sent through libpq, several to a round trip. A psycopg cursor would double the CPU that each costs us.
+"""Statements sent through libpq, several to a round trip. A psycopg cursor would cost us half as much CPU again.
 
 A call that is cancelled leaves its connection busy, and whoever lent that connection closes it.
 """

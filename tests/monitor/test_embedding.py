@@ -59,6 +59,19 @@ async def test_a_ping_that_postgres_refuses_spoils_no_other_in_its_group(caller)
     assert [ping["message"] for ping in (await history.pings(caller, "job"))["data"]] == ["last", "first"]
 
 
+async def test_a_stored_ping_is_answered_while_the_next_group_waits_for_a_lock(caller):
+    ingest, free = Ingest(caller.service), await monitors.find(caller, "job")
+    busy = (await monitors.create(caller, {"project_id": "default", "name": "busy", "type": "JOB_BASIC"}))["id"]
+    async with caller.service.database.transaction(deadline=60) as connection:
+        await connection.execute("SELECT FROM bullwark_monitor.monitors WHERE id = %s FOR UPDATE", [busy])
+        first, storing = ingest.submit(free, Ping("log")), asyncio.create_task(ingest.run())
+        await asyncio.sleep(0)  # the first group is taken
+        second = ingest.submit(busy, Ping("log"))
+        assert await first
+    assert await second
+    storing.cancel()
+
+
 async def test_a_deleted_monitor_takes_its_own_pings_along(caller):
     await monitors.create(caller, {"project_id": "default", "name": "old", "slug": "old", "type": "JOB_BASIC"})
     pings = [{"monitor": slug, "event": "success"} for slug in ("job", "old")]

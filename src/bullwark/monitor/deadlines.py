@@ -6,7 +6,7 @@ from collections.abc import Callable
 from bullwark.logs import log
 from bullwark.monitor import runs
 from bullwark.monitor.alerts import incident_log
-from bullwark.monitor.batch import Locked, changing
+from bullwark.monitor.batch import Locked, changing, changing_at_once
 from bullwark.monitor.config import Config
 from bullwark.monitor.machine import spoken
 from bullwark.monitor.service import Service
@@ -76,9 +76,9 @@ class Deadlines:
 
     async def _fire(self) -> int:
         service, fired, checks = self._service, 0, []
-        async with changing(service, service.for_loops) as batch:
-            # Not SKIP LOCKED: a busy monitor is nearly always locked by its pings, and its hung run must still fire.
-            monitors = await batch.lock(_DUE)
+        # Not SKIP LOCKED: a busy monitor is nearly always locked by its pings, and its hung run must still fire.
+        async with changing_at_once(service, _DUE) as batch:
+            monitors = list(batch.monitors.values())
             if monitors:
                 await batch.load_open_runs(monitors, due_by=monitors[0].now)
             silences = await _silences(batch.connection, monitors)

@@ -85,7 +85,7 @@ def add_one(to: Destination, payload: bytes, delay: Duration | None, priority: i
     shared = _shared(to, delay, priority)
     if unique_key is not None or delay is not None:
         return Statement(_ADD_ONE, (*shared, payload.decode(), str(len(payload)), _key_text(unique_key)))
-    sql, values = _plain_insert(_INSERT_ONE, to, shared)
+    sql, values = _plain_insert(_INSERT_ONE, shared)
     return Statement(sql, (payload.decode(), str(len(payload)), *values))
 
 
@@ -98,7 +98,7 @@ def add_many(
     # Two transactions that took the same keys in opposite orders would deadlock.
     order = sorted(range(len(jobs)), key=lambda index: keys[index] or "")
     entries = (b"[%s,%d,%s]" % (jobs[index][0], len(jobs[index][0]), orjson.dumps(keys[index])) for index in order)
-    sql, values = (_ADD_MANY, shared) if any(keys) or delay is not None else _plain_insert(_INSERT_MANY, to, shared)
+    sql, values = (_ADD_MANY, shared) if any(keys) or delay is not None else _plain_insert(_INSERT_MANY, shared)
     return [Statement(sql, (*values, array)) for array in _json_arrays(entries)], order
 
 
@@ -111,9 +111,9 @@ def cancel(task: str, job_id: UUID | str, *, handled_here: bool) -> Statement:
 
 
 @lru_cache(maxsize=1024)
-def _plain_insert(template: str, to: Destination, shared: _Values) -> tuple[str, _Values]:
+def _plain_insert(template: str, shared: _Values) -> tuple[str, _Values]:
     """It sends no value that it need not."""
-    *_, priority, parent_id, trace = shared
+    *to, _delay, priority, parent_id, trace = shared
     values = (*to, None if priority == "0" else priority, parent_id, trace)
     given = tuple([value is not None for value in values])
     return _with_columns(template, given), tuple(compress(values, given))
